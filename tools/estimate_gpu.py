@@ -108,7 +108,8 @@ def estimate_stage(recipe: str, stage: str) -> Estimate:
 
     def work() -> None:
         with step.machine.autocast():
-            total, _ = step.objective(step.prepare(workload.source, workload.target))
+            target = workload.target.images if workload.target else None
+            total, _ = step.objective(step.prepare(*workload.source, target))
         torch.autograd.grad(total, learning, allow_unused=True)
 
     learning = [parameter for group in step.optimizer.param_groups for parameter in group["params"]]

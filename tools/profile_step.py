@@ -24,7 +24,7 @@ from fdds.cli import add_settings, keep_freed_memory, parser_for, reporting_erro
 from fdds.config import KEYS, Config
 from fdds.console import say
 from fdds.engine.loop import WARM_UP_STEPS, batch_pairs
-from fdds.engine.machine import machine_for
+from fdds.engine.machine import cudnn_settings, machine_for
 from fdds.engine.objective import Objective
 from fdds.engine.sides import domains_of
 from fdds.tasks import resolve
@@ -106,7 +106,7 @@ def main() -> None:
             return event.self_cpu_time_total
         return event.self_device_time_total if event.device_type == torch.autograd.DeviceType.CPU else 0.0
 
-    with batch_pairs(workload.step, domains, 0) as pairs:
+    with cudnn_settings(), batch_pairs(workload.step, domains, 0) as pairs:
 
         def run(steps: int) -> float:
             """Returns the seconds spent waiting for data."""
@@ -130,7 +130,7 @@ def main() -> None:
             waited = run(count)
             elapsed = time.perf_counter() - started
         # Compiled code runs across the networks' borders, so those are timed on the same step uncompiled.
-        workload.step.forward = workload.step.objective
+        workload.step.forward, workload.step.replay = workload.step.objective, None
         peak = peak_bytes(workload, machine.device)
         with named_networks(workload.step.objective), profile() as eager:
             run(count)

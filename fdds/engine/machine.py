@@ -4,6 +4,7 @@ import os
 import resource
 import shutil
 import sys
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
@@ -30,7 +31,7 @@ class Machine:
     def describe(self) -> str:
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
         precision = next(key for key, dtype in DTYPES.items() if dtype == self.dtype)
-        mode = "CUDA graphs" if self.cuda_graphs else "compiled" if self.compile else "eager"
+        mode = ("compiled" if self.compile else "eager") + ", CUDA graphs" * self.cuda_graphs
         return f"{name}, {torch.get_num_threads()} threads, {precision}, {mode}"
 
     def peak_memory_mb(self) -> int:
@@ -55,6 +56,11 @@ def pick_device(name: str) -> torch.device:
             "Check the driver with nvidia-smi, or pass --device cpu."
         )
     return torch.device("cuda", int(number or 0))
+
+
+def cudnn_settings(tf32: bool = False) -> AbstractContextManager[None]:
+    """Timed choice of convolutions. Without TF32, fp32 means the same on every card and on a CPU."""
+    return torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=tf32)
 
 
 def fastest_dtype(device: torch.device) -> torch.dtype:
@@ -85,9 +91,8 @@ def machine_for(config: Config) -> Machine:
             f"torch.compile needs a C++ compiler, and '{compiler}' is not installed. "
             "Install it (apt install g++), or pass --no-compile."
         )
-    return Machine(
-        device, dtype, config.fused, compiled, compiled and config.cuda_graphs and device.type == "cuda"
-    )
+    graphs = (config.fused or compiled) and config.cuda_graphs and device.type == "cuda"
+    return Machine(device, dtype, config.fused, compiled, graphs)
 
 
 def announce_backends(machine: Machine, used: dict[str, bool]) -> dict[str, str]:

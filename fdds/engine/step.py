@@ -12,6 +12,7 @@ from fdds.engine.machine import Machine
 from fdds.engine.networks import Networks
 from fdds.engine.objective import ExtraLosses, Inputs, Objective
 from fdds.engine.optimizer import build_optimizer, rate_factor
+from fdds.engine.replay import Replay
 from fdds.engine.stages import Stage
 from fdds.errors import UserError
 from fdds.models.perceptual import Perceptual
@@ -49,10 +50,20 @@ class Step:
         self.objective = Objective(config, stage, networks, perceptual, extra or {})
         self.optimizer = build_optimizer(config, stage, networks, machine.device)
         self.scaler = torch.amp.GradScaler(machine.device.type, enabled=machine.dtype == torch.float16)
+        # A user's code may keep state in Python, and apex does: those get torch.compile's guarded graphs.
+        replays = machine.cuda_graphs and not (config.brought or extra) and config.optimizer == "torch"
+        self.replay = Replay(self._train, machine.device) if replays else None
+        self.guarded_graphs = machine.cuda_graphs and machine.compile and not replays
+        groups = self.optimizer.param_groups
+        self.peak_rates = torch.tensor([group["lr"] for group in groups], device=machine.device)
+        self.rates = self.peak_rates.clone()
+        if replays:
+            for group, rate in zip(groups, self.rates, strict=True):
+                group["lr"] = rate
         self.forward: Any = self.objective
         if machine.compile:
             # With eager's random numbers, dropout is the same fused and unfused.
-            options: Any = {"fallback_random": True, "triton.cudagraphs": machine.cuda_graphs}
+            options: Any = {"fallback_random": True, "triton.cudagraphs": self.guarded_graphs}
             self.forward = torch.compile(self.objective, dynamic=False, options=options)
         teacher = self.objective.teacher
         self.averages = _floats(teacher) if teacher else []
@@ -69,13 +80,24 @@ class Step:
             torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
         )
         generator.manual_seed(seed_for(self.config.seed, self.stage.name, number))
-        inputs = self.prepare(source, target)
         factor = rate_factor(self.config.schedule, number, self.stage.steps)
-        for group in self.optimizer.param_groups:
-            group["lr"] = group["peak_lr"] * factor
+        tensors = (*(source or (None, None)), target.images if target else None)
+        if self.replay is None:
+            for group in self.optimizer.param_groups:
+                group["lr"] = group["peak_lr"] * factor
+            return self._train(*tensors)
+        torch.mul(self.peak_rates, factor, out=self.rates)
+        if self.replay.records_next:
+            for group in self.optimizer.param_groups:
+                group["capturable"] = True  # Any earlier, Adam warns that it is not being recorded.
+        return self.replay(*tensors)
 
+    def _train(
+        self, source: Tensor | None, labels: Tensor | None, target: Tensor | None
+    ) -> dict[str, Tensor]:
+        inputs = self.prepare(source, labels, target)
         statistics = torch.cat(self.statistics) if self.statistics else None
-        if self.machine.cuda_graphs:
+        if self.guarded_graphs:
             torch.compiler.cudagraph_mark_step_begin()
         with torch.profiler.record_function("fdds: forward"), self.machine.autocast():
             total, found = self.forward(inputs)
@@ -89,7 +111,7 @@ class Step:
                 self._keep_finite(statistics)
             if self.averages:
                 torch._foreach_lerp_(self.averages, self.averaged, 1 - self.config.teacher_decay)
-        return found
+        return {name: loss.detach() for name, loss in found.items()}
 
     def _keep_finite(self, before: Tensor) -> None:
         after = torch.cat(self.statistics)
@@ -97,25 +119,24 @@ class Step:
         torch._foreach_copy_(self.statistics, kept)
 
     @torch.profiler.record_function("fdds: augment")
-    def prepare(self, source: Batch | None, target: Batch | None) -> Inputs:
+    def prepare(self, images: Tensor | None, labels: Tensor | None, target: Tensor | None) -> Inputs:
         segments = self.config.kind == "segmentation"
-        images, labels = source or (None, None)
         if images is not None and not segments:
             # The images that get translated stay as they are: they show the source's style.
             kept = self.objective.pairs if self.objective.translates else 0
             if kept < len(images):
                 images = torch.cat([images[:kept], self._distorted(images[kept:])])
         if target is None or not self.stage.uses({"pseudo", "information"}):
-            return Inputs(images, labels, target.images if target else None)
+            return Inputs(images, labels, target)
         pasted = None
         if not segments:
-            augmented = self._distorted(target.images)
+            augmented = self._distorted(target)
         elif images is not None and labels is not None:
             pasted = augment.class_mask(labels)
-            augmented = torch.where(pasted[:, None], images, target.images)
+            augmented = torch.where(pasted[:, None], images, target)
         else:
-            augmented = target.images
-        return Inputs(images, labels, target.images, augment.relight(augmented, RELIGHT), pasted)
+            augmented = target
+        return Inputs(images, labels, target, augment.relight(augmented, RELIGHT), pasted)
 
     def _distorted(self, images: Tensor) -> Tensor:
         images = augment.warp(images, self.config.affine)
@@ -161,5 +182,6 @@ class Step:
         """Take the hooks off the model, and free the compiled graphs and their memory pools."""
         for hook in self.objective.hooks:
             hook.remove()
+        self.replay = None
         if self.machine.compile:
             torch.compiler.reset()

@@ -21,7 +21,7 @@ from fdds.engine.folder import RunFolder
 from fdds.engine.guide import fit_guide
 from fdds.engine.inference import Predictor, batches_of, decide
 from fdds.engine.loop import Position, run_stage
-from fdds.engine.machine import Machine, announce_backends, machine_for
+from fdds.engine.machine import Machine, announce_backends, cudnn_settings, machine_for
 from fdds.engine.networks import Networks, placed
 from fdds.engine.objective import ExtraLosses
 from fdds.engine.optimizer import adam_class
@@ -79,8 +79,7 @@ def train(
         stack.enter_context(torch.enable_grad())
         if on_gpu:
             stack.enter_context(torch.cuda.device(machine.device))
-            # Without TF32, fp32 means the same on every card, and scores agree with a CPU's.
-            stack.enter_context(torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False))
+            stack.enter_context(cudnn_settings())
         network = None
         if given.brought:
             network = _brought_network(given, model, machine.device)

@@ -29,7 +29,7 @@ def small(workload="digits", recipe="default", machine=CPU, stage="adapt", **set
 
 def losses_of(workload):
     step = workload.step
-    return step.objective(step.prepare(workload.source, workload.target))[1]
+    return step.objective(step.prepare(*workload.source, workload.target.images))[1]
 
 
 def reached_by(loss, workload):
