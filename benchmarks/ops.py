@@ -22,6 +22,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))  # As a script, it has only i
 
 from benchmarks.common import Work, interleaved, peak_bytes, write_result
 from fdds import ops
+from fdds.cli import keep_freed_memory
 from fdds.console import say, track
 from fdds.ops import backends
 from fdds.ops.selfcheck import example
@@ -201,6 +202,7 @@ def main() -> None:
 
     device, dtype_name = args.device, args.dtype or step_dtype(args.device)
     dtype = getattr(torch, dtype_name)
+    keep_freed_memory()  # As `fdds train` does, and for every rival.
     if device.type == "cuda":
         torch.cuda.set_stream(torch.cuda.Stream(device))  # The default stream cannot be captured.
     cases = QUICK_CASES if args.quick else STEP_CASES + untuned_cases(args.seed, per_op=2)

@@ -67,7 +67,11 @@ FDDS_INLINE Pair load_pair(const T* data, int64_t half, int64_t i, int64_t left)
 
 template <class T>
 FDDS_INLINE void store_pair(T* data, int64_t half, int64_t i, int64_t left, Vec a, Vec b) {
-  store(data + i, a, left), store(data + half + i, b, left);
+  constexpr int64_t kCachedBytes = 2 << 20;  // in a half; ten such tensors outgrow a last-level cache
+  const uintptr_t addresses = reinterpret_cast<uintptr_t>(data + i) | half * sizeof(T);
+  if (half * sizeof(T) > kCachedBytes && left >= kLanes && addresses % (kLanes * sizeof(T)) == 0)
+    stream(data + i, a), stream(data + half + i, b);
+  else store(data + i, a, left), store(data + half + i, b, left);
 }
 
 void split(Tensor features_, Tensor s_, Tensor omega_, Tensor content_, Tensor style_, Tensor swapped_) {
@@ -92,6 +96,7 @@ void split(Tensor features_, Tensor s_, Tensor omega_, Tensor content_, Tensor s
           store_pair(swapped, half, i, left, f.b + w.b * (s.a - s.b), f.a - w.a * (s.a - s.b));
         });
       }
+      end_streams();
     });
   });
 }
@@ -138,6 +143,7 @@ void split_backward(std::optional<Tensor> d_content_, std::optional<Tensor> d_st
           c = c + 1 == channels ? 0 : c + 1;
         }
       }
+      end_streams();
     });
   });
 

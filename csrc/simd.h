@@ -266,6 +266,26 @@ FDDS_INLINE void store(T* to, Vec v, int64_t count) {
   copy_few(to, padded, count);
 }
 
+// Stores past the caches, which saves reading the line first. `to` must be aligned to the bytes stored.
+template <class T>
+FDDS_INLINE void stream(T* to, Vec v) {
+#if defined(__AVX512F__)
+  T rounded[kLanes];
+  store(rounded, v);
+  if constexpr (sizeof(T) == 4) _mm512_stream_si512(reinterpret_cast<__m512i*>(to), read<__m512i>(rounded));
+  else _mm256_stream_si256(reinterpret_cast<__m256i*>(to), read<__m256i>(rounded));
+#else
+  store(to, v);
+#endif
+}
+
+// Other threads see what was streamed only after this.
+FDDS_INLINE void end_streams() {
+#if defined(__AVX512F__)
+  _mm_sfence();
+#endif
+}
+
 // Between words that each hold two 16-bit elements and the two vectors of those elements.
 template <class T>
 FDDS_INLINE void split_pairs(Words pairs, Vec& low, Vec& high) {

@@ -40,6 +40,7 @@ class Discriminator(nn.Module):
     def _judge(self, x: Tensor, weights: list[Any]) -> Tensor:
         x = x * 2 - 1
         for weight, bias in weights[:-1]:
-            x = F.leaky_relu(F.conv2d(x, weight, bias, self.stride, self.padding), 0.2)
+            # In place, backward reads the sign from the result, and no mask is stored.
+            x = F.leaky_relu_(F.conv2d(x, weight, bias, self.stride, self.padding), 0.2)
         weight, bias = weights[-1]
         return F.conv2d(x, weight, bias, 1, self.padding).float()

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fdds.models.layers import Normalise
@@ -16,6 +17,15 @@ VGG_TAPS = (1, 6, 11, 18)
 class Perception(NamedTuple):
     style: list[Tensor]
     content: Tensor
+
+
+def _halved(x: Tensor) -> Tensor:
+    """2x2 max pooling. Compiled, `max_pool2d`'s gradient is a scatter, and `amax`'s joins the ReLU's pass."""
+    if not torch.compiler.is_compiling():
+        return F.max_pool2d(x, 2)
+    n, c, h, w = x.shape
+    x = x.permute(0, 2, 3, 1).narrow(1, 0, h // 2 * 2).narrow(2, 0, w // 2 * 2)
+    return x.reshape(n, h // 2, 2, w // 2, 2, c).amax((2, 4)).permute(0, 3, 1, 2)
 
 
 class Perceptual(nn.Module):
@@ -53,7 +63,7 @@ class Perceptual(nn.Module):
             return Perception(features, features[-1])
         features = []
         for position, layer in enumerate(self.network):
-            x = layer(x)
+            x = _halved(x) if isinstance(layer, nn.MaxPool2d) else layer(x)
             if position in VGG_TAPS:
                 features.append(x)
         return Perception(features, x)
