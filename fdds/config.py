@@ -98,6 +98,7 @@ class Config:
     translation_lr: float = _key(METHOD, 1e-3, "learning rate of E, S, G and the discriminators")
     schedule: Literal["cosine", "constant"] = _key(METHOD, "cosine", "course of the rates in each stage")
     coupled: bool = _key(METHOD, False, "the translation losses also train the shifter (Eq. 10, 12)")
+    restyler: Literal["generator", "histogram"] = _key(METHOD, "generator", "what restyles source images")
     confidence: float = _key(METHOD, 0.9, "probability above which a pseudo-label counts", 0, 1)
     teacher_decay: float = _key(METHOD, 0.95, "decay of the average that gives the pseudo-labels", 0, 1)
 

@@ -2,7 +2,10 @@
 
 from typing import NamedTuple
 
+from fdds.data import TASKS
+from fdds.data.cityscapes import CLASSES
 from fdds.engine.stages import TRANSLATION
+from tools.cuts import CUTS
 
 
 class Row(NamedTuple):
@@ -15,16 +18,25 @@ class Row(NamedTuple):
     """The row whose source model this one reuses."""
     short: str | None = ""
     """Flags that cut the schedule to suit two cores, unless --full. None if only --full makes sense."""
+    cut: str | None = None
+    """The target of `tools/cuts.py` that CUT stands for."""
+    paper_by_class: tuple[tuple[str, float], ...] = ()
 
 
 class Table(NamedTuple):
     title: str
     text: str
     rows: list[Row]
+    by_class: bool = False
 
 
 DIGITS = {"mnist2usps": 98.1, "usps2mnist": 97.6, "svhn2mnist": 96.9}
 TARGET_ONLY = {"USPS": 97.8, "MNIST": 99.1}
+PAPER_PARAMETERS = {"digits": ("DTN", 3.1, 0.19), "roads": ("DRN-26", 20.6, 0.06)}
+TABLE_2 = {
+    "adapted": "84.1 35.7 80.9 23.5 20.7 26.7 29 27.5 84.5 33.9 79.6 52.9 15.3 75.8 21.8 31.3 9.7 20.9 26.7",
+    "target-only": "97.3 79.8 88.6 32.5 48.2 56.3 63.6 73.3 89 58.9 93 78.2 55.2 92.2 45 67.3 39.6 49.9 73.6",
+}
 NO_TRANSLATION = " ".join(f"--{name}-weight 0" for name in sorted(TRANSLATION))
 CAMVID = (
     "--source DATA/camvid/day/train --target DATA/camvid/dusk/train "
@@ -40,6 +52,20 @@ def task(name: str, flags: str = "") -> str:
 def ablation(name: str, base: str, flags: str, paper: float | None = None, shared: bool = True) -> Row:
     source_from = base if shared else None
     return Row(f"{base}-{name}", task(base, flags), paper, source_from=source_from, short="--steps 500")
+
+
+def awkward(base: str) -> list[Row]:
+    """`base`'s source model, adapted to its own domain and to each cut of its target."""
+    source, target, _ = TASKS[base]
+    on_cut = task(base, "--target CUT/train --target-val CUT/test")
+    return [
+        Row(f"{base}-itself", task(base, f"--target DATA/{source}"), source_from=base),
+        *(Row(f"{base}-{cut}", on_cut, source_from=base, cut=f"{target}-{cut}") for cut in CUTS),
+    ]
+
+
+def table_2(row: str) -> tuple[tuple[str, float], ...]:
+    return tuple(zip(CLASSES, map(float, TABLE_2[row].split()), strict=True))
 
 
 TABLES = {
@@ -59,6 +85,13 @@ TABLES = {
                 for name, paper in DIGITS.items()
             ),
         ],
+    ),
+    "awkward": Table(
+        "Digits, awkward targets",
+        "Where self-training could do harm. The target is the source `itself`; is `uneven`, at up to 20:1; "
+        "is `lacking` five classes; has `both` faults; or has `fifty` images. Each is scored on its own mix "
+        "of classes, from the test set.",
+        [row for name in DIGITS for row in awkward(name)],
     ),
     "paper-digits": Table(
         "Digits, paper recipe",
@@ -118,17 +151,33 @@ TABLES = {
     ),
     "cityscapes": Table(
         "Roads: GTA5 to Cityscapes",
-        "mIoU over 19 classes, beside the paper's Table 2. These need `--full`, a GPU and both data sets.",
+        "mIoU over 19 classes, beside the paper's Table 2, whose source-only is 21.7. These need `--full`, a "
+        "GPU and both data sets. The target-only row trains on Cityscapes' labels. The paper recipe departs "
+        "from the paper here:\n\n"
+        "- DRN-26 starts from ImageNet ResNet-18, not CyCADA's model, unless `--drn-weights` is given.\n"
+        '- Source training takes 30,000 steps, not "120 iterations". "20 epochs" are 59,500 steps.\n'
+        "- The restyled source images come from FDDS's generator, in a stage of 14,875 steps.\n"
+        "- The loss weights are ours, since the paper gives none. The translation network learns at 1e-3.\n"
+        "- The discriminators and the other networks are updated together.\n"
+        "- Cityscapes is scored at its own 2048x1024.",
         [
             Row("gta2city", task("gta2city"), short=None),
-            Row("gta2city-paper", task("gta2city", "--recipe paper"), 41.1, short=None),
+            Row(
+                "gta2city-paper",
+                task("gta2city", "--recipe paper"),
+                41.1,
+                short=None,
+                paper_by_class=table_2("adapted"),
+            ),
             Row(
                 "cityscapes-target-only",
                 task("gta2city", "--recipe paper --source DATA/cityscapes --steps 0"),
                 67.4,
                 short=None,
+                paper_by_class=table_2("target-only"),
             ),
         ],
+        by_class=True,
     ),
 }
 ROWS = {row.name: row for table in TABLES.values() for row in table.rows}

@@ -6,12 +6,10 @@ written.
 
 import argparse
 import json
-import statistics
 import subprocess
 import sys
-from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
@@ -19,87 +17,71 @@ sys.path.insert(0, str(ROOT))
 from benchmarks.common import write_result  # noqa: E402
 from fdds.engine.machine import pick_device  # noqa: E402
 from fdds.engine.scoring import METHODS  # noqa: E402
+from tools.cuts import write_cut  # noqa: E402
 from tools.experiments import ROWS, TABLES, Row  # noqa: E402
+from tools.results_page import by_class, label_of, page  # noqa: E402
 
 RESULTS, PAGE = ROOT / "benchmarks" / "results" / "accuracy", ROOT / "docs" / "results.md"
-INTRODUCTION = """# Results
-
-`python tools/reproduce.py NAME ... --data DIR` runs a table or a row and writes this page from the files in
-`benchmarks/results/accuracy/`, each of which holds its command, commit and hardware. `--full` runs the whole
-schedules where a row is otherwise cut to suit two cores.
-
-Scores are source / target in percent, from the final weights; with several seeds, the mean and the
-range on the target. Target labels serve for these scores only. Seconds are the whole run's: any source
-training and compiling, adaptation, and scoring. **No Cityscapes score has been measured.**
-"""
 
 
-def run_name(row: Row, seed: int, full: bool) -> str:
-    return f"{row.name}{'-full' if full and row.short != '' else ''}-seed{seed}"
+def run_name(row: Row, seed: int, options: argparse.Namespace) -> str:
+    return f"{label_of(row, options.full)}-seed{seed}"
 
 
 def train(row: Row, seed: int, options: argparse.Namespace) -> list[str]:
     """Bring the row's run to its end, and return its flags."""
     flags = [*row.flags.split(), *("" if options.full else row.short or "").split(), "--seed", str(seed)]
-    command = [word.replace("DATA", str(options.data), 1) for word in flags]
+    flags += ["--no-compile"] * options.no_compile
+    flags += ["--backbone-weights", "DRN"] * bool(options.drn_weights and row.paper_by_class)
+    places = {"DATA": options.data, "DRN": options.drn_weights}
+    if row.cut:
+        places["CUT"] = write_cut(row.cut, options.data, options.runs / "cuts")
+    parted = (word.partition("/") for word in flags)
+    command = [f"{places.get(first, first)}{slash}{rest}" for first, slash, rest in parted]
     if row.source_from:
-        train(donor := ROWS[row.source_from], 0, options)
-        command += ["--from", str(options.runs / run_name(donor, 0, options.full))]
-    out = options.runs / run_name(row, seed, options.full)
-    command += ["--device", options.device, "--out", str(out), "--resume"]
-    if status := subprocess.run([sys.executable, "-m", "fdds.train", *command]).returncode:
+        command += ["--from", str(options.runs / run_name(ROWS[row.source_from], 0, options))]
+    command += ["--device", options.device, "--out", str(options.runs / run_name(row, seed, options))]
+    if status := subprocess.run([sys.executable, "-m", "fdds.train", *command, "--resume"]).returncode:
         raise SystemExit(status)
     return flags
 
 
-def reproduce(row: Row, options: argparse.Namespace) -> None:
-    for seed in range(min(row.seeds, options.seeds)):
-        name = run_name(row, seed, options.full)
-        if (file := RESULTS / f"{name}.json").exists():
-            print(f"{name} has a result. Delete {file} to run it again.")
-            continue
-        flags = train(row, seed, options)
-        metrics = json.loads((options.runs / name / "metrics.json").read_text(encoding="utf-8"))
-        kept = {
-            key: metrics[key] for key in ("metric", *METHODS, "backends", "step_seconds", "total_seconds")
-        }
-        kept["per_class"] = metrics["details"]["adapted"]["target"]["per_class"]
-        origin = {"command": " ".join(["fdds", "train", *flags]), "source_from": row.source_from}
-        write_result(file, pick_device(options.device), origin | kept)
+def reproduce(row: Row, seed: int, options: argparse.Namespace, donor: Future[None] | None) -> None:
+    if donor:
+        donor.result()
+    name = run_name(row, seed, options)
+    flags = train(row, seed, options)
+    if (file := RESULTS / f"{name}.json").exists():  # It ran only to lend its source model.
+        return
+    metrics = json.loads((options.runs / name / "metrics.json").read_text(encoding="utf-8"))
+    kept = {key: metrics[key] for key in ("metric", *METHODS, "backends", "step_seconds", "total_seconds")}
+    kept["per_class"] = metrics["details"]["adapted"]["target"]["per_class"]
+    origin = {"command": " ".join(["fdds", "train", *flags]), "source_from": row.source_from}
+    write_result(file, pick_device(options.device), origin | {"jobs": options.jobs} | kept)
 
 
-def score_cell(results: list[dict[str, Any]], method: str) -> str:
-    sources, targets = ([result[method][domain] for result in results] for domain in ("source", "target"))
-    if None in targets:
-        return "no BatchNorm"
-    spread = f" ({min(targets):.2f} to {max(targets):.2f})" if len(results) > 1 else ""
-    return f"{statistics.mean(sources):.2f} / {statistics.mean(targets):.2f}{spread}"
-
-
-def lines_of(row: Row, folder: Path) -> Iterator[str]:
-    """A line for the row's short runs and one for its full ones, where there are any."""
-    for label in sorted({run_name(row, 0, full).removesuffix("-seed0") for full in (False, True)}):
-        results = [json.loads(file.read_text()) for file in sorted(folder.glob(f"{label}-seed*.json"))]
-        if results:
-            stamps = (result["stamp"] for result in results)
-            hardware = {s["hardware"] + f", {s['threads']} vCPU" * (s["device"] == "cpu") for s in stamps}
-            seconds = statistics.mean(result["total_seconds"] for result in results)
-            cells = [f"`{label}`", row.paper or "", *(score_cell(results, method) for method in METHODS)]
-            cells += [len(results), f"{seconds:.0f}", "; ".join(sorted(hardware))]
-            yield "| " + " | ".join(map(str, cells)) + " |"
-
-
-def page(folder: Path) -> str:
-    header = ["Row", "Paper", *METHODS.values(), "Seeds", "Seconds", "Hardware"]
-    parts = [INTRODUCTION]
-    for name, table in TABLES.items():
-        parts.append(f"## {table.title} (`{name}`)\n\n{table.text}\n")
-        lines = {row.name: list(lines_of(row, folder)) for row in table.rows}
-        if body := [line for found in lines.values() for line in found]:
-            parts.append("\n".join([f"| {' | '.join(header)} |", "|---" * len(header) + "|", *body, ""]))
-        if missing := [f"`{row}`" for row, found in lines.items() if not found]:
-            parts.append(f"Not run: {', '.join(missing)}.\n")
-    return "\n".join(parts)
+def reproduce_all(rows: list[Row], options: argparse.Namespace) -> None:
+    wanted = []
+    for row in rows:
+        for seed in range(min(row.seeds, options.seeds)):
+            if (file := RESULTS / f"{run_name(row, seed, options)}.json").exists():
+                print(f"{file.stem} has a result. Delete {file} to run it again.")
+            else:
+                wanted.append((row.name, seed))
+    donors = [(donor, 0) for name, _ in wanted if (donor := ROWS[name].source_from)]
+    runs: dict[tuple[str | None, int], Future[None]] = {}
+    pool = ThreadPoolExecutor(options.jobs)
+    try:
+        # Those that wait for a source model come last, so that they hold up no others.
+        for name, seed in sorted(
+            dict.fromkeys(donors + wanted), key=lambda run: bool(ROWS[run[0]].source_from)
+        ):
+            donor_run = runs.get((ROWS[name].source_from, 0))
+            runs[name, seed] = pool.submit(reproduce, ROWS[name], seed, options, donor_run)
+        for run in runs.values():
+            run.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def main() -> None:
@@ -110,18 +92,27 @@ def main() -> None:
     add("--runs", type=Path, default=Path("runs/reproduce"), help="for the run folders")
     add("--full", action="store_true", help="the whole schedules, for a GPU")
     add("--seeds", type=int, default=3, metavar="N", help="run at most this many of a row's seeds")
+    add("--jobs", type=int, default=1, metavar="N", help="runs at a time")
+    add("--no-compile", action="store_true", help="pass this to each run; on a GPU, short ones end sooner")
+    add("--drn-weights", type=Path, metavar="FILE", help="DRN-C-26 weights for the paper's road runs")
     add("--device", default="auto")
     options = parser.parse_args()
     if unknown := set(options.names) - {*TABLES, *ROWS}:
         parser.error(f"there is no table or row {', '.join(sorted(unknown))}; {PAGE} lists them")
+    if options.jobs < 1:
+        parser.error("--jobs must be at least 1")
     rows = [row for name in options.names for row in (TABLES[name].rows if name in TABLES else [ROWS[name]])]
     if not options.full and (long := [row.name for row in rows if row.short is None]):
         parser.error(f"{', '.join(long)}: pass --full, on a GPU")
+    tables = [table for table in TABLES.values() if any(row in rows for row in table.rows)]
+    for table in tables:
+        print(f"{table.title}\n{table.text}\n", flush=True)
     try:
-        for row in rows:
-            reproduce(row, options)
+        reproduce_all(rows, options)
     finally:
         PAGE.write_text(page(RESULTS), encoding="utf-8")
+    for table in tables:
+        print(by_class(table, RESULTS) if table.by_class else "", end="")
 
 
 if __name__ == "__main__":

@@ -40,3 +40,12 @@ def class_mask(labels: Tensor) -> Tensor:
     """The pixels of a random half of each image's classes (ClassMix), as (N, H, W) booleans."""
     chosen = torch.rand(len(labels), IGNORE + 1, device=labels.device) < 0.5
     return chosen.gather(1, labels.flatten(1)).view_as(labels) & (labels != IGNORE)
+
+
+def match_histograms(images: Tensor, references: Tensor) -> Tensor:
+    """Each channel of each image with the values of its reference's, in its own order. Ties stay ties."""
+    values = images.flatten(2).contiguous()
+    ranked = values.sort(2).values
+    ranks = (torch.searchsorted(ranked, values) + torch.searchsorted(ranked, values, right=True)) // 2
+    matched = references.flatten(2).sort(2).values.gather(2, ranks)
+    return matched.view(images.shape).contiguous(memory_format=torch.channels_last)

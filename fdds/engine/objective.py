@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fdds import losses
 from fdds.config import Config
 from fdds.engine.networks import Networks
-from fdds.engine.stages import PERCEPTUAL, TRANSLATION, Stage
+from fdds.engine.stages import PERCEPTUAL, Stage
 from fdds.models.copying import copy_of
 from fdds.models.perceptual import Perceptual
 from fdds.models.translator import Translation, swap_domains
@@ -27,6 +27,8 @@ class Inputs(NamedTuple):
     """The target under strong augmentation, on which the teacher's labels must still hold."""
     pasted: Tensor | None = None
     """The pixels of `augmented` that were taken from `source`."""
+    restyled: Tensor | None = None
+    """Source images with the target's histograms, which stand in for the generator's."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class Objective(nn.Module):
         self.weights, self.confidence = stage.weights, config.confidence
         self.hinge = config.kind == "segmentation"
         self.shifts = stage.name == "adapt"
-        self.translates, self.perceives = stage.uses(TRANSLATION), stage.uses(PERCEPTUAL)
+        self.translates, self.perceives = stage.translates, stage.uses(PERCEPTUAL)
         self.pairs = min(config.translation_batch_size, stage.batch_size)
         self.scores_source = stage.uses({"task", "output_gan"}) or bool(extra)
         self.scores_target = stage.uses({"statistics", "guide", "output_gan"}) or bool(extra)
@@ -119,7 +121,7 @@ class Objective(nn.Module):
             assert source is not None
             found["identity"] = losses.l1(shifted["source"], source)  # Eq. 3
 
-        translation, restyled = None, None
+        translation, restyled = None, inputs.restyled
         if self.translates:
             assert source is not None and target is not None
             images = torch.cat([source[:pairs], target[:pairs]])
@@ -128,10 +130,11 @@ class Objective(nn.Module):
                 images, shifted_images if self.shifts else None, "reconstruction" in on
             )
             found |= self._translation_losses(images, translation)
-            if "restyled" in on:
+            if "restyled" in on and restyled is None:
                 # Detached, or G could learn to paint the label into the image.
                 restyled = translation.translated[:pairs].detach().clamp(0, 1)
-                restyled = networks.shifter(restyled) if self.shifts else restyled
+        if restyled is not None and self.shifts:
+            restyled = networks.shifter(restyled)
 
         pseudo = self._pseudo_labels(inputs) if "pseudo" in on else None
         self.normalised.clear()

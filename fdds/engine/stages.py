@@ -21,6 +21,8 @@ class Stage:
     weights: dict[str, float]
     model_lr: float
     """Zero where the model is frozen."""
+    translates: bool = False
+    """Whether E, S and G run."""
 
     def uses(self, losses: frozenset[str] | set[str]) -> bool:
         return not losses.isdisjoint(self.weights)
@@ -31,6 +33,8 @@ def stages_of(config: Config) -> list[Stage]:
     restyling = {name: weight for name, weight in weights.items() if name in TRANSLATION | NEED_SOURCE_LABELS}
     source_steps = 0 if config.brought or config.from_run else config.source_steps
     tuned_lr = config.model_lr if config.mode == "tuned" else 0.0
+    translating = TRANSLATION - {"restyled"} if config.restyler == "histogram" else TRANSLATION
+    translates = not translating.isdisjoint(weights)
     return [
         Stage(
             "source",
@@ -40,8 +44,16 @@ def stages_of(config: Config) -> list[Stage]:
             {"task": 1.0},
             config.source_lr,
         ),
-        Stage("restyle", config.restyle_steps, config.batch_size, config.crop, restyling, config.model_lr),
-        Stage("adapt", config.steps, config.batch_size, config.crop, weights, tuned_lr),
+        Stage(
+            "restyle",
+            config.restyle_steps,
+            config.batch_size,
+            config.crop,
+            restyling,
+            config.model_lr,
+            translates,
+        ),
+        Stage("adapt", config.steps, config.batch_size, config.crop, weights, tuned_lr, translates),
     ]
 
 

@@ -121,13 +121,17 @@ class Step:
     @torch.profiler.record_function("fdds: augment")
     def prepare(self, images: Tensor | None, labels: Tensor | None, target: Tensor | None) -> Inputs:
         segments = self.config.kind == "segmentation"
+        pairs, restyled = self.objective.pairs, None
+        if self.config.restyler == "histogram" and "restyled" in self.stage.weights:
+            assert images is not None and target is not None
+            restyled = augment.match_histograms(images[:pairs], target[:pairs])
         if images is not None and not segments:
             # The images that get translated stay as they are: they show the source's style.
-            kept = self.objective.pairs if self.objective.translates else 0
+            kept = pairs if self.objective.translates else 0
             if kept < len(images):
                 images = torch.cat([images[:kept], self._distorted(images[kept:])])
         if target is None or not self.stage.uses({"pseudo", "information"}):
-            return Inputs(images, labels, target)
+            return Inputs(images, labels, target, restyled=restyled)
         pasted = None
         if not segments:
             augmented = self._distorted(target)
@@ -136,7 +140,7 @@ class Step:
             augmented = torch.where(pasted[:, None], images, target)
         else:
             augmented = target
-        return Inputs(images, labels, target, augment.relight(augmented, RELIGHT), pasted)
+        return Inputs(images, labels, target, augment.relight(augmented, RELIGHT), pasted, restyled)
 
     def _distorted(self, images: Tensor) -> Tensor:
         images = augment.warp(images, self.config.affine)

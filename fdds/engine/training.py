@@ -28,7 +28,7 @@ from fdds.engine.optimizer import adam_class
 from fdds.engine.saved import SavedRun, holds, load_into
 from fdds.engine.scoring import print_scores
 from fdds.engine.sides import Datasets, domains_of
-from fdds.engine.stages import PERCEPTUAL, TRANSLATION, Stage, stages_of
+from fdds.engine.stages import PERCEPTUAL, Stage, stages_of
 from fdds.engine.step import Step, seed_for
 from fdds.engine.storage import load_state, save_tensors, write_text
 from fdds.errors import UserError
@@ -125,7 +125,7 @@ def _run(
     perceptual = None
     if any(stage.uses(PERCEPTUAL) for stage in active):
         perceptual = placed(Perceptual(config.perceptual, config.perceptual_weights), machine.device)
-    translates = any(stage.uses(TRANSLATION) for stage in active)
+    translates = any(stage.translates for stage in active)
     say(f"Model: {config.model}, {config.mode}, {config.recipe} recipe. Running on: {machine.describe()}")
     backends = announce_backends(
         machine,

@@ -99,6 +99,15 @@ def test_a_loss_with_weight_zero_costs_nothing():
     assert flops(lambda: losses_of(workload)) == bare
 
 
+def test_histogram_restyling_trains_the_model_and_needs_no_translation_network():
+    workload = small("roads", restyler="histogram", **ALL_OFF | {"restyled_weight": 1.0})
+    assert not workload.step.stage.translates
+    before = losses_of(workload)["restyled"]
+    assert reached_by(before, workload) == {"model", "shifter"}
+    workload.target.images.pow_(4)
+    assert losses_of(workload)["restyled"] != before
+
+
 def test_each_network_runs_as_seldom_as_the_maths_allows():
     workload, calls = small(recipe="paper"), []
     objective = workload.step.objective
