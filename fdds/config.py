@@ -32,11 +32,12 @@ def is_code(model: str) -> bool:
 
 
 DATA, MODEL, METHOD, LOSSES, MACHINE = "data", "model", "training", "loss weights", "machine"
+TRANSLATION = frozenset({"reconstruction", "gan", "consistency", "content", "style", "restyled"})
 
 
 @dataclass(frozen=True)
 class Config:
-    """The defaults here are the default recipe for small images; `fdds.tasks` lays the presets over them."""
+    """`fdds.tasks` lays the presets over these defaults. A key that a stored run lacks takes its default."""
 
     task: Task | None = _key(DATA, None, "a built-in pair of domains")
     data: Path | None = _key(DATA, None, "folder that holds the task's data sets, as downloaded")
@@ -88,6 +89,7 @@ class Config:
     flip: bool = _key(METHOD, False, "mirror training images at random")
     colour: float = _key(METHOD, 0.0, "strength of the colour jitter on source images", 0, 1)
     affine: float = _key(METHOD, 1.0, "strength of a classifier's random affine warps", 0, 2)
+    distort: float = _key(METHOD, 0.0, "strength of its random bends, stroke widths and blur", 0, 1)
     invert: bool = _key(METHOD, False, "invert a classifier's training images at random")
     rare_classes: float = _key(METHOD, 0.0, "temperature of rare-class sampling; 0 samples evenly")
     source_optimizer: Literal["adam", "sgd"] = _key(METHOD, "adam", "optimiser of source training")

@@ -5,13 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from fdds.config import Config, Settings, flag
+from fdds.config import TRANSLATION, Config, Settings, flag
 from fdds.data import Domains, Split, View, at_most
 from fdds.errors import UserError
 
 SMALL_IMAGE = 48
 """Up to this longer side DTN classifies, since a pretrained backbone would see too little."""
 PATCH = 14
+NO_TRANSLATION: Settings = {f"{name}_weight": 0.0 for name in sorted(TRANSLATION)}
+
+SMALL: Settings = {"source_steps": 2000, "steps": 1200, "distort": 1.0}
+# The shifter alone learns slowly, and under a weaker information loss it lets two classes merge.
+SMALL_FROZEN: Settings = {
+    "steps": 2500,
+    "shifter_lr": 3e-3,
+    "identity_weight": 0.1,
+    "information_weight": 1.0,
+}
 
 PHOTOS: Settings = {
     "model": "resnet18.tv_in1k",
@@ -55,6 +65,7 @@ PAPER: Settings = {
     "schedule": "constant",
     "coupled": True,
     "affine": 0.0,
+    "distort": 0.0,
     "colour": 0.0,
     "invert": False,
     "rare_classes": 0.0,
@@ -135,7 +146,8 @@ def _from_data(domains: Domains, given: Config) -> Settings:
     if given.model == "dtn" and max(height, width) <= SMALL_IMAGE:
         # Where the domains differ in it, light on dark or dark on light is a look and not a class.
         gap = abs(_light_on_dark(domains.source) - _light_on_dark(domains.target)) if domains.source else 0
-        return found | {"invert": gap > 0.3}
+        frozen = given.mode == "frozen" and given.recipe == "default" and not given.brought
+        return found | SMALL | (SMALL_FROZEN if frozen else {}) | {"invert": gap > 0.3}
     scale = min(1.0, 224 / max(height, width))
     return (
         found
@@ -144,10 +156,18 @@ def _from_data(domains: Domains, given: Config) -> Settings:
     )
 
 
+def _translates(given: Config, domains: Domains, settings: Mapping[str, Any]) -> bool:
+    """Translation is for segmenters that the run trains. Elsewhere, giving one of its weights asks for it."""
+    asked_for = any(map(settings.get, NO_TRANSLATION)) or given.recipe == "paper" or given.task == "demo"
+    return asked_for or (domains.kind == "segmentation" and (given.task is not None or not given.brought))
+
+
 def resolve(settings: Mapping[str, Any], domains: Domains, extra_losses: bool = False) -> Config:
     """The complete config of a run on `domains`. `extra_losses` says that the caller adds some of its own."""
     given = Config(**settings)
     preset = _from_data(domains, given)
+    if not _translates(given, domains, settings):
+        preset |= NO_TRANSLATION
     if given.recipe == "paper":
         preset |= PAPER | PAPER_BY_KIND[domains.kind]
         if domains.kind == "classification" and domains.source is not None:

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from fdds.data import TASKS
 from fdds.data.cityscapes import CLASSES
-from fdds.engine.stages import TRANSLATION
 from tools.cuts import CUTS
 
 
@@ -37,7 +36,7 @@ TABLE_2 = {
     "adapted": "84.1 35.7 80.9 23.5 20.7 26.7 29 27.5 84.5 33.9 79.6 52.9 15.3 75.8 21.8 31.3 9.7 20.9 26.7",
     "target-only": "97.3 79.8 88.6 32.5 48.2 56.3 63.6 73.3 89 58.9 93 78.2 55.2 92.2 45 67.3 39.6 49.9 73.6",
 }
-NO_TRANSLATION = " ".join(f"--{name}-weight 0" for name in sorted(TRANSLATION))
+TRANSLATION = "--restyled-weight 0.25"
 CAMVID = (
     "--source DATA/camvid/day/train --target DATA/camvid/dusk/train "
     "--source-val DATA/camvid/day/val --target-val DATA/camvid/dusk/val"
@@ -119,18 +118,24 @@ TABLES = {
     ),
     "ablations": Table(
         "Ablations",
-        "The default recipe with one part taken out. The paper's figures are its Table 3, whose "
-        '"normalization" can mean the standardising of images or ω; both are here.',
+        "The default recipe for 500 steps. Its classifiers do without translation, so those rows that study "
+        'it switch it on. The paper\'s figures are its Table 3, whose "normalization" can mean the '
+        "standardising of images or ω; both are here.",
         [
-            ablation("whole", "mnist2usps", "", 98.1),
-            ablation("linear", "mnist2usps", "--no-nonlinear", 91.6),
-            ablation("no-omega", "mnist2usps", "--no-domain-scale", 97.3),
-            ablation("unstandardised", "mnist2usps", "--no-standardise", 97.3, shared=False),
-            ablation("linear-no-omega", "mnist2usps", "--no-nonlinear --no-domain-scale", 12.7),
-            ablation("whole", "svhn2mnist", ""),
+            ablation("translation", "mnist2usps", TRANSLATION, 98.1),
+            ablation("linear", "mnist2usps", f"{TRANSLATION} --no-nonlinear", 91.6),
+            ablation("no-omega", "mnist2usps", f"{TRANSLATION} --no-domain-scale", 97.3),
+            ablation("unstandardised", "mnist2usps", f"{TRANSLATION} --no-standardise", 97.3, shared=False),
+            ablation(
+                "linear-no-omega", "mnist2usps", f"{TRANSLATION} --no-nonlinear --no-domain-scale", 12.7
+            ),
+            ablation("no-translation", "mnist2usps", ""),
+            ablation("translation", "svhn2mnist", TRANSLATION),
+            ablation("no-translation", "svhn2mnist", ""),
             ablation("no-attention", "svhn2mnist", "--no-attention"),
-            ablation("no-translation", "svhn2mnist", NO_TRANSLATION),
-            ablation("no-self-training", "svhn2mnist", "--pseudo-weight 0 --information-weight 0"),
+            ablation(
+                "no-self-training", "svhn2mnist", f"{TRANSLATION} --pseudo-weight 0 --information-weight 0"
+            ),
         ],
     ),
     "roads": Table(

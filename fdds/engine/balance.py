@@ -9,6 +9,10 @@ from fdds.engine.inference import batches_of
 from fdds.engine.step import Step
 
 SAMPLE = 2000
+MOST_MOVED = 0.3
+"""However unsure a model is, its errors seldom skew an even target by more than this share."""
+ABSENT = 0.05
+"""A class that is predicted less than this part of an even share is taken to be missing."""
 
 
 def may_be_even(probabilities: Tensor, confidence: float) -> bool:
@@ -17,7 +21,8 @@ def may_be_even(probabilities: Tensor, confidence: float) -> bool:
     best, labels = probabilities.max(1)
     shares = torch.bincount(labels, minlength=classes) / count
     must_move = (shares - 1 / classes).abs().sum() / 2
-    return bool(must_move <= (best <= confidence).float().mean())
+    may_move = (best <= confidence).float().mean().clamp(max=MOST_MOVED)
+    return bool(must_move <= may_move and shares.min() >= ABSENT / classes)
 
 
 @torch.no_grad()

@@ -17,7 +17,7 @@ from fdds.engine.describe import describe, named_classes
 from fdds.engine.inference import TILE_OVERLAP, Predictor, batches_of, decide, pixels_of
 from fdds.engine.metrics import confusion
 from fdds.engine.sides import Datasets, brought_domains, input_form
-from fdds.engine.stages import NEED_SOURCE, NEED_SOURCE_LABELS, TRANSLATION
+from fdds.engine.stages import NEED_SOURCE, NEED_SOURCE_LABELS
 from fdds.errors import UserError
 from fdds.models.program import Program
 from fdds.models.task_model import TaskModel
@@ -94,10 +94,6 @@ def _preset(given: Config, domains: Domains, has_statistics: bool, settings: Map
     preset |= BY_KIND[domains.kind] | {"identity_weight": Config().identity_weight / span}
     if has_statistics and given.mode == "frozen":
         preset |= FROM_BATCH_NORM[domains.kind]
-    # Translation needs a pretrained network and pays where the model learns, so it waits to be asked for.
-    translation = [f"{name}_weight" for name in TRANSLATION]
-    if not given.task and not any(map(settings.get, translation)):
-        preset |= dict.fromkeys(translation, 0.0)
     preset |= TASKS.get((given.task, given.recipe), {})
     return preset | {"model": given.model}
 

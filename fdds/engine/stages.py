@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from fdds.config import Config
+from fdds.config import TRANSLATION, Config
 from fdds.data import View
 
-TRANSLATION = frozenset({"reconstruction", "gan", "consistency", "content", "style", "restyled"})
 PERCEPTUAL = frozenset({"content", "style"})
 NEED_SOURCE_LABELS = frozenset({"task", "restyled"})
 NEED_SOURCE = TRANSLATION | NEED_SOURCE_LABELS | {"identity", "pixel_gan", "output_gan"}

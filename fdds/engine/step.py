@@ -143,7 +143,8 @@ class Step:
         return Inputs(images, labels, target, augment.relight(augmented, RELIGHT), pasted, restyled)
 
     def _distorted(self, images: Tensor) -> Tensor:
-        images = augment.warp(images, self.config.affine)
+        strength = self.config.distort
+        images = augment.warp(augment.restroke(images, strength), self.config.affine, strength)
         return augment.invert(images) if self.config.invert else images
 
     def state(self) -> dict[str, Any]:

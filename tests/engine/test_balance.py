@@ -12,6 +12,9 @@ from fdds.engine.balance import may_be_even
         ((70, 30), 25, True),
         ((70, 30), 15, False),
         ((50, 50, 0), 20, False),
+        ((75, 25), 100, True),
+        ((85, 15), 100, False),
+        ((10,) * 9 + (0,), 90, False),
     ],
 )
 def test_classes_may_be_even_only_if_the_unsure_predictions_could_make_them_so(counts, unsure, expected):

@@ -45,3 +45,10 @@ def test_kernels_refuse_tensors_that_they_would_read_out_of_bounds():
         cpu.gate(x, torch.ones(2, 3), torch.ones(1, 2, 7, 7))
     with pytest.raises(RuntimeError, match="one shape"):
         cpu.split(x[:, :, :3].contiguous(), x, torch.ones(2, 4))
+
+
+@pytest.mark.parametrize("shape", [(2, 64, 132, 128), (2, 3, 601, 599)], ids=["aligned", "unaligned"])
+@pytest.mark.parametrize("memory_format", FORMATS, ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_separation_matches_where_its_results_bypass_the_caches(shape, dtype, memory_format):
+    assert_back_end_matches("separate", "cpp", example("separate", shape, "cpu", dtype, memory_format))
