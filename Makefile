@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(file < .python-version)
 BIN := .venv/bin
 BUILT := .venv/.built
 
@@ -9,7 +9,7 @@ setup: $(BUILT)
 # torch goes in first, so that the extension builds against it and needs no second copy.
 $(BUILT): pyproject.toml setup.py $(wildcard csrc/*.* csrc/cuda/*.*)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet "torch>=2.11,<2.15" torchvision "setuptools>=77" wheel ninja
+	$(BIN)/pip install --quiet "torch>=2.11,<2.17" torchvision "setuptools>=77" wheel ninja
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install --quiet --no-build-isolation -e ".[dev,onnx$(if $(filter Linux,$(shell uname)),$(COMMA)dali)]"
 	touch $@
 

@@ -98,5 +98,5 @@ setup(
     include_package_data=False,
     ext_modules=libraries(),
     cmdclass={"build_ext": BuildKernels},
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    options={"bdist_wheel": {"py_limited_api": "cp314"}},
 )
