@@ -4,12 +4,10 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from rich.console import Console, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-
-T = TypeVar("T")
 
 SECONDS_BETWEEN_LINES = 15.0
 
@@ -53,7 +51,7 @@ def progress(description: str, total: int, done: int = 0) -> Iterator[Advance]:
         yield advance
 
 
-def track(items: Iterable[T], description: str, total: int) -> Iterator[T]:
+def track[T](items: Iterable[T], description: str, total: int) -> Iterator[T]:
     """`items`, with a progress display that counts each as one unit."""
     with progress(description, total) as advance:
         for item in items:

@@ -14,7 +14,7 @@ SMALL_IMAGE = 48
 PATCH = 14
 NO_TRANSLATION: Settings = {f"{name}_weight": 0.0 for name in sorted(TRANSLATION)}
 
-SMALL: Settings = {"source_steps": 2000, "steps": 1200, "distort": 1.0}
+SMALL: Settings = {"distort": 1.0}
 # The shifter alone learns slowly, and under a weaker information loss it lets two classes merge.
 SMALL_FROZEN: Settings = {
     "steps": 2500,

@@ -9,10 +9,6 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from typing import TypeVar
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 MAX_DEFAULT_WORKERS = 16
 
@@ -22,7 +18,7 @@ def default_workers() -> int:
     return min(cores, MAX_DEFAULT_WORKERS)
 
 
-def map_ahead(
+def map_ahead[T, R](
     function: Callable[[T], R], items: Iterable[T], workers: int | None = None, ahead: int = 0
 ) -> Generator[R, None, None]:
     """`map`, in order, holding a bounded number of results: `ahead`, or two for each worker."""
@@ -43,7 +39,7 @@ def map_ahead(
         pool.shutdown(cancel_futures=True)
 
 
-def map_in_groups(
+def map_in_groups[T, R](
     function: Callable[[T], R], items: Sequence[T], group: int, workers: int | None = None
 ) -> Generator[R, None, None]:
     """`map_ahead` for items so small that handing each to a thread would cost more than its work."""

@@ -54,7 +54,7 @@ class Sampler:
         uniform = rng.random((self.batch_size, 7))
         if self.holders:
             wanted = rng.choice(list(self.holders), self.batch_size, p=self.chances)
-            items = np.array([rng.choice(self.holders[c]) for c in wanted])
+            items = np.array([rng.choice(self.holders[c]) for c in wanted.tolist()])
         else:
             wanted, items = np.full(self.batch_size, -1), self._next_in_epoch(number)
         flips = (uniform[:, 3] < 0.5) & self.view.flip
@@ -72,8 +72,8 @@ class Sampler:
 
     def _next_in_epoch(self, number: int) -> np.ndarray:
         epochs, places = np.divmod(number * self.batch_size + np.arange(self.batch_size), self.count)
-        orders = (_shuffled(self.seed, e, self.count) for e in range(epochs[0], epochs[-1] + 1))
-        return np.concatenate([order[places[epochs == e]] for e, order in enumerate(orders, epochs[0])])
+        spanned = range(epochs[0], epochs[-1] + 1)
+        return np.concatenate([_shuffled(self.seed, e, self.count)[places[epochs == e]] for e in spanned])
 
     def _colours(self, uniform: np.ndarray) -> np.ndarray:
         """Saturation about the luma, then contrast about mid-grey, then brightness."""

@@ -1,7 +1,5 @@
 """All the networks of a run, built from its config."""
 
-from typing import TypeVar
-
 import torch
 from torch import nn
 
@@ -10,8 +8,6 @@ from fdds.models.discriminator import Discriminator
 from fdds.models.shifter import Shifter
 from fdds.models.task_model import TaskModel
 from fdds.models.translator import Translator
-
-M = TypeVar("M", bound=nn.Module)
 
 
 def build_shifter(config: Config, kernels: bool = False) -> Shifter:
@@ -30,7 +26,7 @@ def build_translator(config: Config, kernels: bool = False) -> Translator:
     )
 
 
-def placed(module: M, device: torch.device) -> M:
+def placed[M: nn.Module](module: M, device: torch.device) -> M:
     """`module` on `device`, with its convolutions in channels_last."""
     return module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -24,13 +24,11 @@ from fdds.models.task_model import TaskModel, build_model
 from fdds.models.translator import Translator
 from fdds.models.weights import read_weights
 
-M = TypeVar("M", bound=nn.Module)
-
 SIGNATURE_TOLERANCE = 0.02
 """As a share of the largest logit: well above what devices differ by, and below what another model does."""
 
 
-def load_into(module: M, *files: Path) -> M:
+def load_into[M: nn.Module](module: M, *files: Path) -> M:
     """`module` with the weights in `files`, of which later ones override earlier ones."""
     try:
         module.load_state_dict({name: value for file in files for name, value in load_tensors(file).items()})

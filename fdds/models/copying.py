@@ -1,12 +1,10 @@
 """Copies of networks, which may be a user's and hold anything."""
 
 import copy
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-
-M = TypeVar("M", bound=nn.Module)
 
 
 class _Detaching(TorchFunctionMode):
@@ -16,7 +14,7 @@ class _Detaching(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-def copy_of(module: M) -> M:
+def copy_of[M: nn.Module](module: M) -> M:
     """A deep copy, also of a module that keeps an activation or a computed weight, which torch refuses."""
     with _Detaching():
         return copy.deepcopy(module)
