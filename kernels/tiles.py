@@ -23,7 +23,7 @@ PROGRAMS = (
 def launch(kernel: Any, programs: int, first: Tensor, *arguments: Any, **settings: Any) -> None:
     # Triton launches on the current device, wherever the tensors are.
     with torch.cuda.device_of(first):
-        kernel[(programs,)](first, *arguments, **settings)
+        kernel[(programs,)](first, *arguments, enable_fp_fusion=True, **settings)
 
 
 def floats(like: Tensor, *shape: int) -> Tensor:

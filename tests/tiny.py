@@ -21,6 +21,7 @@ QUICK = {
     "source_batch_size": 8,
     "batch_size": 4,
     "translation_batch_size": 2,
+    "restyled_weight": 0.25,  # Switches translation on, so that the runs use every network.
 }
 
 

@@ -6,6 +6,7 @@ storage, for the back end that fdds would choose on that card.
 """
 
 import argparse
+import multiprocessing
 import os
 import re
 import runpy
@@ -207,7 +208,9 @@ def main() -> int:
                         help="every dtype and memory format, not only those of the fused step")  # fmt: skip
     options = parser.parse_args()
 
-    with ProcessPoolExecutor(min(len(os.sched_getaffinity(0)), 8)) as pool:
+    with ProcessPoolExecutor(
+        min(len(os.sched_getaffinity(0)), 8), multiprocessing.get_context("fork")
+    ) as pool:
         jobs = [pool.submit(cuda_kernels, options.cards)]
         jobs += [
             pool.submit(triton_kernels, op, card, options.all) for op in SHAPES for card in options.cards

@@ -24,12 +24,11 @@ def warp(images: Tensor, strength: float, bend: float = 0.0) -> Tensor:
     wide, tall = (0.25 * zoom + 0.15 * stretch).exp(), (0.25 * zoom - 0.15 * stretch).exp()
     rows = [wide * cos, wide * (0.2 * shear - sin), 0.12 * right, tall * sin, tall * cos, 0.12 * down]
     grid = F.affine_grid(torch.stack(rows, 1).view(-1, 2, 3), list(images.shape), align_corners=False)
-    if bend:
-        knots = torch.randn(len(images), 2, 4, 4, device=images.device) * (0.07 * bend)
-        grid += F.interpolate(knots, images.shape[2:], mode="bilinear", align_corners=True).permute(
-            0, 2, 3, 1
-        )
-    # Repeating the edge would give a tail to each stroke that touches it.
+    if not bend:
+        return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+    knots = torch.randn(len(images), 2, 4, 4, device=images.device) * (0.07 * bend)
+    grid += F.interpolate(knots, images.shape[2:], mode="bilinear", align_corners=True).permute(0, 2, 3, 1)
+    # What gets bent is a figure on a ground. Repeating the edge would give a tail to strokes that touch it.
     edges = torch.cat([images[:, :, 0], images[:, :, -1], images[..., 0], images[..., -1]], 2)
     ground = edges.sort(2).values[:, :, edges.shape[2] // 2, None, None]
     return F.grid_sample(images - ground, grid, align_corners=False) + ground

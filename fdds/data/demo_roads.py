@@ -56,7 +56,7 @@ def _write(root: Path) -> None:
 
 
 def _at_dusk(image: Image.Image, rng: np.random.RandomState) -> Image.Image:
-    pixels = np.asarray(image.filter(ImageFilter.GaussianBlur(0.6)), np.float32) / 255
+    pixels: np.ndarray = np.asarray(image.filter(ImageFilter.GaussianBlur(0.6)), np.float32) / 255
     pixels = 0.6 * pixels + 0.4 * pixels.mean(2, keepdims=True)
     pixels = pixels**1.3 * np.array([0.78, 0.55, 0.42]) * rng.uniform(0.9, 1.1) + np.array([0.08, 0.06, 0.11])
     pixels += rng.normal(0, 0.015, (HEIGHT, WIDTH, 1))

@@ -107,6 +107,8 @@ def _dataset_batches(
         batch_size=None,
         sampler=count(start),
         num_workers=workers,
+        # Any other start pickles the Dataset, which fails for one made in a notebook or a function.
+        multiprocessing_context="fork" if workers else None,
         generator=torch.Generator(),  # or starting would draw from the global one
     ):
         yield Batch(_upload(images, device), None if labels is None else _upload(labels, device))

@@ -15,3 +15,21 @@ def test_a_flat_region_stays_flat_when_histograms_are_matched():
     assert torch.equal(
         augment.match_histograms(image, reference).flatten(), torch.tensor([0.2, 0.2, 0.2, 0.4])
     )
+
+
+def test_restroking_both_thickens_and_thins_a_stroke_and_leaves_the_far_ground():
+    torch.manual_seed(0)
+    bars = torch.zeros(64, 1, 16, 16)
+    bars[..., 6:10] = 1
+    found = augment.restroke(bars, 1.0)
+    widths = found.sum(3).mean((1, 2))
+    assert 2 < widths.min() < 3 and 5 < widths.max() < 6
+    assert not found[..., :3].any()
+
+
+def test_bending_gives_no_tail_to_a_stroke_that_touches_the_edge():
+    torch.manual_seed(0)
+    images = torch.full((64, 1, 32, 32), 0.25)
+    images[..., 0, 14:18] = 1
+    ink = (augment.warp(images, 1.0, 1.0) - 0.25).sum((1, 2, 3))
+    assert ink.max() < 3 * (4 * 0.75) < (augment.warp(images, 1.0) - 0.25).sum((1, 2, 3)).max()
