@@ -72,6 +72,7 @@ class Config:
     nonlinear: bool = _key(MODEL, True, "activations in the separator (Table 3)")
     domain_scale: bool = _key(MODEL, True, "learn the separator's ω (Eq. 7)")
     standardise: bool = _key(MODEL, True, "DTN standardises each image (Table 3)")
+    dropout: bool = _key(MODEL, True, "DTN trains with dropout")
     perceptual: str = _key(MODEL, "resnet18.tv_in1k", "timm name of the perceptual network, or random")
     perceptual_weights: Path | None = _key(MODEL, None, "local file of the perceptual network's weights")
 
@@ -84,6 +85,7 @@ class Config:
     source_batch_size: int = _key(METHOD, 128, "images in a step of source training", 1)
     batch_size: int = _key(METHOD, 64, "source and target pairs in a step of adaptation", 1)
     translation_batch_size: int = _key(METHOD, 8, "how many of those pairs are translated", 1)
+    source_share: float = _key(METHOD, 1.0, "share of the pairs whose source image a classifier sees", 0, 1)
     source_crop: tuple[int, ...] = _key(METHOD, (), "H W of the random crops in source training", 16)
     crop: tuple[int, ...] = _key(METHOD, (), "H W of the random crops in adaptation", 16)
     flip: bool = _key(METHOD, False, "mirror training images at random")

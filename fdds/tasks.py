@@ -14,14 +14,16 @@ SMALL_IMAGE = 48
 PATCH = 14
 NO_TRANSLATION: Settings = {f"{name}_weight": 0.0 for name in sorted(TRANSLATION)}
 
-SMALL: Settings = {"distort": 1.0}
-# The shifter alone learns slowly, and under a weaker information loss it lets two classes merge.
-SMALL_FROZEN: Settings = {
-    "steps": 2500,
-    "shifter_lr": 3e-3,
-    "identity_weight": 0.1,
-    "information_weight": 1.0,
+SMALL: Settings = {
+    "distort": 1.0,
+    "dropout": False,  # Beside the distortions, it only slows learning.
+    "source_batch_size": 64,
+    "source_share": 0.5,
+    "source_lr": 4e-3,
+    "model_lr": 2e-3,
+    "information_weight": 1.0,  # Under a weaker one, two classes can merge.
 }
+SMALL_FROZEN: Settings = {"steps": 2500, "shifter_lr": 3e-3, "identity_weight": 0.1}
 
 PHOTOS: Settings = {
     "model": "resnet18.tv_in1k",
@@ -66,6 +68,8 @@ PAPER: Settings = {
     "coupled": True,
     "affine": 0.0,
     "distort": 0.0,
+    "dropout": True,
+    "source_share": 1.0,
     "colour": 0.0,
     "invert": False,
     "rare_classes": 0.0,

@@ -126,6 +126,9 @@ class Step:
             assert images is not None and target is not None
             restyled = augment.match_histograms(images[:pairs], target[:pairs])
         if images is not None and not segments:
+            if self.stage.name == "adapt":
+                count = max(pairs, round(len(images) * self.config.source_share))
+                images, labels = images[:count], None if labels is None else labels[:count]
             # The images that get translated stay as they are: they show the source's style.
             kept = pairs if self.objective.translates else 0
             if kept < len(images):

@@ -42,7 +42,7 @@ def build_model(config: Config, pretrained: bool) -> TaskModel:
             raise UserError(
                 "--model dtn classifies images of one size: it needs class folders and --input-size H W."
             )
-        return TaskModel(DTN(config.channels, classes, config.input_size, config.standardise))
+        return TaskModel(DTN(config.channels, classes, config.input_size, config.standardise, config.dropout))
     if config.model == "drn26":
         if not segments:
             raise UserError("--model drn26 is a segmenter, but the data is for classification.")
