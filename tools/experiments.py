@@ -37,6 +37,7 @@ TABLE_2 = {
     "target-only": "97.3 79.8 88.6 32.5 48.2 56.3 63.6 73.3 89 58.9 93 78.2 55.2 92.2 45 67.3 39.6 49.9 73.6",
 }
 TRANSLATION = "--restyled-weight 0.25"
+PAPER_SOURCE = "--source-steps 600"
 CAMVID = (
     "--source DATA/camvid/day/train --target DATA/camvid/dusk/train "
     "--source-val DATA/camvid/day/val --target-val DATA/camvid/dusk/val"
@@ -101,7 +102,8 @@ TABLES = {
                     f"{name}-paper",
                     task(name, "--recipe paper"),
                     paper,
-                    short="--source-steps 1500 --steps 200 --translation-batch-size 8",
+                    short=f"{PAPER_SOURCE} --restyle-steps 400 --steps 100 --batch-size 32 "
+                    "--translation-batch-size 16",
                 )
                 for name, paper in DIGITS.items()
             ),
@@ -110,7 +112,7 @@ TABLES = {
                     f"{name.lower()}-target-only",
                     task("mnist2usps", f"--recipe paper --source DATA/{name} --steps 0"),
                     paper,
-                    short="--source-steps 1500",
+                    short=PAPER_SOURCE,
                 )
                 for name, paper in TARGET_ONLY.items()
             ),
