@@ -125,7 +125,7 @@ class Config:
     fused: bool = _key(MACHINE, True, "fdds's kernels, torch.compile and mixed precision")
     precision: Literal["auto", "fp32", "fp16", "bf16"] = _key(MACHINE, "auto", "overrides that of --fused")
     compile: bool | None = _key(MACHINE, None, "overrides whether the step is compiled")
-    cuda_graphs: bool = _key(MACHINE, True, "replay the fused step as a CUDA graph")
+    cuda_graphs: bool = _key(MACHINE, True, "replay the compiled step as CUDA graphs")
     optimizer: Literal["torch", "apex"] = _key(MACHINE, "torch", "whose fused Adam to use")
     loader: Literal["auto", "dali", "torch"] = _key(MACHINE, "auto", "auto is DALI on CUDA, if installed")
     workers: int | None = _key(MACHINE, None, "threads or processes that read images")

@@ -168,7 +168,6 @@ def plan(device: str, folder: Path) -> list[list[Part]]:
         tests(
             "tests-other", "tests/ops", "tests/kernels", "-k", "not attention and not gram and not separate"
         ),
-        tests("tests-replay", "tests/engine/test_replay.py", skip=no_gpu),
         train("train-apex", "--no-fused", "--optimizer", "apex", skip=no_apex),
         train("train-unfused", "--no-fused"),
         sanitize("memcheck"),

@@ -130,7 +130,7 @@ def main() -> None:
             waited = run(count)
             elapsed = time.perf_counter() - started
         # Compiled code runs across the networks' borders, so those are timed on the same step uncompiled.
-        workload.step.forward, workload.step.replay = workload.step.objective, None
+        workload.step.forward = workload.step.objective
         peak = peak_bytes(workload, machine.device)
         with named_networks(workload.step.objective), profile() as eager:
             run(count)

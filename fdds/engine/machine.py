@@ -31,7 +31,7 @@ class Machine:
     def describe(self) -> str:
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
         precision = next(key for key, dtype in DTYPES.items() if dtype == self.dtype)
-        mode = ("compiled" if self.compile else "eager") + ", CUDA graphs" * self.cuda_graphs
+        mode = "CUDA graphs" if self.cuda_graphs else "compiled" if self.compile else "eager"
         return f"{name}, {torch.get_num_threads()} threads, {precision}, {mode}"
 
     def peak_memory_mb(self) -> int:
@@ -91,7 +91,7 @@ def machine_for(config: Config) -> Machine:
             f"torch.compile needs a C++ compiler, and '{compiler}' is not installed. "
             "Install it (apt install g++), or pass --no-compile."
         )
-    graphs = (config.fused or compiled) and config.cuda_graphs and device.type == "cuda"
+    graphs = compiled and config.cuda_graphs and device.type == "cuda"
     return Machine(device, dtype, config.fused, compiled, graphs)
 
 

@@ -12,7 +12,6 @@ from fdds.engine.machine import Machine
 from fdds.engine.networks import Networks
 from fdds.engine.objective import ExtraLosses, Inputs, Objective
 from fdds.engine.optimizer import build_optimizer, rate_factor
-from fdds.engine.replay import Replay
 from fdds.engine.stages import Stage
 from fdds.errors import UserError
 from fdds.models.perceptual import Perceptual
@@ -50,20 +49,10 @@ class Step:
         self.objective = Objective(config, stage, networks, perceptual, extra or {})
         self.optimizer = build_optimizer(config, stage, networks, machine.device)
         self.scaler = torch.amp.GradScaler(machine.device.type, enabled=machine.dtype == torch.float16)
-        # A user's code may keep state in Python, and apex does: those get torch.compile's guarded graphs.
-        replays = machine.cuda_graphs and not (config.brought or extra) and config.optimizer == "torch"
-        self.replay = Replay(self._train, machine.device) if replays else None
-        self.guarded_graphs = machine.cuda_graphs and machine.compile and not replays
-        groups = self.optimizer.param_groups
-        self.peak_rates = torch.tensor([group["lr"] for group in groups], device=machine.device)
-        self.rates = self.peak_rates.clone()
-        if replays:
-            for group, rate in zip(groups, self.rates, strict=True):
-                group["lr"] = rate
         self.forward: Any = self.objective
         if machine.compile:
             # With eager's random numbers, dropout is the same fused and unfused.
-            options: Any = {"fallback_random": True, "triton.cudagraphs": self.guarded_graphs}
+            options: Any = {"fallback_random": True, "triton.cudagraphs": machine.cuda_graphs}
             self.forward = torch.compile(self.objective, dynamic=False, options=options)
         teacher = self.objective.teacher
         self.averages = _floats(teacher) if teacher else []
@@ -81,23 +70,12 @@ class Step:
         )
         generator.manual_seed(seed_for(self.config.seed, self.stage.name, number))
         factor = rate_factor(self.config.schedule, number, self.stage.steps)
-        tensors = (*(source or (None, None)), target.images if target else None)
-        if self.replay is None:
-            for group in self.optimizer.param_groups:
-                group["lr"] = group["peak_lr"] * factor
-            return self._train(*tensors)
-        torch.mul(self.peak_rates, factor, out=self.rates)
-        if self.replay.records_next:
-            for group in self.optimizer.param_groups:
-                group["capturable"] = True  # Any earlier, Adam warns that it is not being recorded.
-        return self.replay(*tensors)
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["peak_lr"] * factor
 
-    def _train(
-        self, source: Tensor | None, labels: Tensor | None, target: Tensor | None
-    ) -> dict[str, Tensor]:
-        inputs = self.prepare(source, labels, target)
+        inputs = self.prepare(*(source or (None, None)), target.images if target else None)
         statistics = torch.cat(self.statistics) if self.statistics else None
-        if self.guarded_graphs:
+        if self.machine.cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
         with torch.profiler.record_function("fdds: forward"), self.machine.autocast():
             total, found = self.forward(inputs)
@@ -190,6 +168,5 @@ class Step:
         """Take the hooks off the model, and free the compiled graphs and their memory pools."""
         for hook in self.objective.hooks:
             hook.remove()
-        self.replay = None
         if self.machine.compile:
             torch.compiler.reset()
