@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.workload import config_of, workload_of
-from fdds.config import LOSSES, keys_of
+from fdds.config import LOSSES, TRANSLATION, keys_of
 from fdds.engine.machine import Machine
 from tests.tiny import CPU
 
@@ -197,3 +197,23 @@ def test_an_overflowed_step_is_skipped(stage, settings, where):
     assert step.scaler.get_scale() == scale / 2
     assert all(tensor.isfinite().all() for tensor in step.objective.state_dict().values())
     assert not any(moment.any() for kept in step.optimizer.state.values() for moment in kept.values())
+
+
+def test_a_classifier_adapts_on_its_share_of_the_source_images_and_learns_the_source_on_all():
+    def counts(stage):
+        workload = small(stage=stage, batch_size=8, source_batch_size=8, source_share=0.5)
+        inputs = workload.step.prepare(*workload.source, workload.target and workload.target.images)
+        return [len(part) for part in (inputs.source, inputs.labels, inputs.augmented) if part is not None]
+
+    assert (counts("adapt"), counts("source")) == ([4, 4, 8], [8, 8])
+
+
+def test_a_classifier_translates_only_when_asked():
+    assert not small().step.stage.translates
+    assert small(restyled_weight=0.25).step.stage.weights.keys() >= TRANSLATION
+
+
+def test_the_paper_recipe_takes_nothing_from_the_default_for_small_images():
+    config = config_of("digits", "paper")
+    assert (config.distort, config.affine, config.dropout, config.source_share) == (0, 0, True, 1)
+    assert config.loss_weights.keys().isdisjoint({"pseudo", "information"})
