@@ -16,6 +16,8 @@ from typing import Any, Literal, get_args, get_origin
 from fdds.errors import UserError
 
 FORMAT_VERSION = 1
+LATER_KEYS = ("distort", "dropout", "source_share")
+"""Keys with presets that a stored run may lack. Their defaults are what it did."""
 
 Task = Literal["demo", "demo-roads", "mnist2usps", "usps2mnist", "svhn2mnist", "mnist2mnistm", "gta2city"]
 Kind = Literal["classification", "segmentation"]
@@ -226,6 +228,8 @@ def read_settings(path: Path) -> Settings:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except tomllib.TOMLDecodeError as error:
         raise UserError(f"{path} is not valid TOML: {error}.") from error
+    if "format_version" in values:  # A run's own file, whose rerun must not take newer presets.
+        values = {name: KEYS[name].default for name in LATER_KEYS} | values
     version = values.pop("format_version", FORMAT_VERSION)
     if version not in range(1, FORMAT_VERSION + 1):
         raise UserError(

@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 
 from fdds.config import TRANSLATION, Config, Settings, flag
+from fdds.console import warn
 from fdds.data import Domains, Split, View, at_most
 from fdds.errors import UserError
 
 SMALL_IMAGE = 48
 """Up to this longer side DTN classifies, since a pretrained backbone would see too little."""
 PATCH = 14
-NO_TRANSLATION: Settings = {f"{name}_weight": 0.0 for name in sorted(TRANSLATION)}
+NO_GENERATOR: Settings = {f"{name}_weight": 0.0 for name in sorted(TRANSLATION - {"restyled"})}
+NO_TRANSLATION: Settings = NO_GENERATOR | {"restyled_weight": 0.0}
 
 SMALL: Settings = {
     "distort": 1.0,
@@ -67,9 +69,6 @@ PAPER: Settings = {
     "schedule": "constant",
     "coupled": True,
     "affine": 0.0,
-    "distort": 0.0,
-    "dropout": True,
-    "source_share": 1.0,
     "colour": 0.0,
     "invert": False,
     "rare_classes": 0.0,
@@ -156,8 +155,9 @@ def _from_data(domains: Domains, given: Config) -> Settings:
     if given.model == "dtn" and max(height, width) <= SMALL_IMAGE:
         # Where the domains differ in it, light on dark or dark on light is a look and not a class.
         gap = abs(_light_on_dark(domains.source) - _light_on_dark(domains.target)) if domains.source else 0
-        frozen = given.mode == "frozen" and given.recipe == "default" and not given.brought
-        return found | SMALL | (SMALL_FROZEN if frozen else {}) | {"invert": gap > 0.3}
+        if given.recipe == "default" and not given.brought:
+            found |= SMALL | (SMALL_FROZEN if given.mode == "frozen" else {})
+        return found | {"invert": gap > 0.3}
     scale = min(1.0, 224 / max(height, width))
     return (
         found
@@ -167,9 +167,13 @@ def _from_data(domains: Domains, given: Config) -> Settings:
 
 
 def _translates(given: Config, domains: Domains, settings: Mapping[str, Any]) -> bool:
-    """Translation is for segmenters that the run trains. Elsewhere, giving one of its weights asks for it."""
-    asked_for = any(map(settings.get, NO_TRANSLATION)) or given.recipe == "paper" or given.task == "demo"
-    return asked_for or (domains.kind == "segmentation" and (given.task is not None or not given.brought))
+    """Translation is for segmenters that the run trains. Elsewhere, its settings ask for it."""
+    if any(map(settings.get, NO_TRANSLATION)) or given.restyler == "histogram" or given.recipe == "paper":
+        return True
+    if given.task == "demo" or (domains.kind == "segmentation" and (given.task or not given.brought)):
+        return True
+    shaped = given.restyle_steps > 0 or given.coupled or not (given.nonlinear and given.domain_scale)
+    return shaped and not given.brought
 
 
 def resolve(settings: Mapping[str, Any], domains: Domains, extra_losses: bool = False) -> Config:
@@ -183,6 +187,8 @@ def resolve(settings: Mapping[str, Any], domains: Domains, extra_losses: bool = 
         if domains.kind == "classification" and domains.source is not None:
             preset["source_steps"] = preset["steps"] = PAPER_EPOCHS * -(-len(domains.source) // 128)
     preset |= TASKS.get((given.task, given.recipe), {})
+    if given.restyler == "histogram":
+        preset |= NO_GENERATOR
     if given.recipe == "paper" and not given.brought:
         preset["restyle_steps"] = -(-settings.get("steps", preset["steps"]) // 4)
     found: Settings = {"kind": domains.kind, "classes": domains.classes}
@@ -202,6 +208,12 @@ def _check(config: Config, extra_losses: bool) -> None:
             raise UserError(f"{flag(name)} relies on a frozen model's BatchNorm. Add --mode frozen.")
     if config.steps and not (config.loss_weights or extra_losses):
         raise UserError("Every loss has weight zero, so there is nothing to train.")
+    learns = any(getattr(config, name) for name in NO_GENERATOR)
+    if config.restyled_weight and config.restyler == "generator" and not learns:
+        warn(
+            "--restyled-weight trains on the images of a generator that learns nothing: "
+            f"{', '.join(map(flag, NO_GENERATOR))} are all zero. Raise them, or take them out of --config."
+        )
     if config.restyle_steps and not (config.task_weight or config.restyled_weight):
         raise UserError("--restyle-steps trains the model, so it needs --task-weight or --restyled-weight.")
     if config.model == "dtn" and (config.crop or config.source_crop):

@@ -79,8 +79,8 @@ TABLES = {
         "Accuracy on the whole test sets, beside the paper's Table 1. The default recipe adds augmentation "
         "and self-training to the paper's method, so its source-only is far above the paper's, and it does "
         "without translation: these gains come from the shifter and self-training. The SVHN copy holds "
-        "20,000 of the 73,257 training images, and its source scores are on a hold-out, not the official test "
-        "set. The paper's Table 4 has SVHN accuracy fall from 94.1 to 92.6 under adaptation; compare "
+        "20,000 of the 73,257 training images, and its source scores are on a hold-out, not the official "
+        "test set. The paper's Table 4 has SVHN accuracy fall from 94.1 to 92.6 under adaptation; compare "
         "`svhn2mnist`'s source scores. SHOT has 98.0, 98.4 and 98.9.",
         [
             *(Row(name, task(name), paper, seeds=3) for name, paper in DIGITS.items()),

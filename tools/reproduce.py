@@ -6,10 +6,13 @@ written.
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+
+import torch
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
@@ -41,7 +44,9 @@ def train(row: Row, seed: int, options: argparse.Namespace) -> list[str]:
     if row.source_from:
         command += ["--from", str(options.runs / run_name(ROWS[row.source_from], 0, options))]
     command += ["--device", options.device, "--out", str(options.runs / run_name(row, seed, options))]
-    if status := subprocess.run([sys.executable, "-m", "fdds.train", *command, "--resume"]).returncode:
+    environment = os.environ | {"OMP_NUM_THREADS": str(max(torch.get_num_threads() // options.jobs, 1))}
+    command = [sys.executable, "-m", "fdds.train", *command, "--resume"]
+    if status := subprocess.run(command, env=environment).returncode:
         raise SystemExit(status)
     return flags
 

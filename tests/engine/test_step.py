@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.workload import config_of, workload_of
-from fdds.config import LOSSES, TRANSLATION, keys_of
+from fdds.config import LOSSES, TRANSLATION, keys_of, read_settings
 from fdds.engine.machine import Machine
 from tests.tiny import CPU
 
@@ -217,3 +217,26 @@ def test_the_paper_recipe_takes_nothing_from_the_default_for_small_images():
     config = config_of("digits", "paper")
     assert (config.distort, config.affine, config.dropout, config.source_share) == (0, 0, True, 1)
     assert config.loss_weights.keys().isdisjoint({"pseudo", "information"})
+
+
+@pytest.mark.parametrize("setting", [{"restyle_steps": 5}, {"nonlinear": False}, {"domain_scale": False}])
+def test_a_setting_of_the_translation_network_switches_it_on(setting):
+    assert config_of("digits", "default", **setting).loss_weights.keys() >= TRANSLATION
+
+
+@pytest.mark.parametrize("workload", ["digits", "roads"])
+def test_the_histogram_restyler_alone_restyles_without_a_generator(workload):
+    assert config_of(workload, "default", restyler="histogram").loss_weights.keys() & TRANSLATION == {
+        "restyled"
+    }
+
+
+def test_images_from_a_generator_that_cannot_learn_are_warned_of(capsys):
+    config_of("digits", "default", **ALL_OFF | {"restyled_weight": 1.0})
+    assert "generator that learns nothing" in " ".join("".join(capsys.readouterr()).split())
+
+
+def test_a_stored_config_that_lacks_newer_keys_reruns_without_their_presets(tmp_path):
+    (tmp_path / "config.toml").write_text("format_version = 1\n")
+    config = config_of("digits", "default", **read_settings(tmp_path / "config.toml"))
+    assert (config.distort, config.dropout, config.source_share) == (0, True, 1)
