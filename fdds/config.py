@@ -16,7 +16,7 @@ from typing import Any, Literal, get_args, get_origin
 from fdds.errors import UserError
 
 FORMAT_VERSION = 1
-LATER_KEYS = ("distort", "dropout", "source_share")
+LATER_KEYS = ("distort", "dropout", "source_share", "zoom")
 """Keys with presets that a stored run may lack. Their defaults are what it did."""
 
 Task = Literal["demo", "demo-roads", "mnist2usps", "usps2mnist", "svhn2mnist", "mnist2mnistm", "gta2city"]
@@ -94,6 +94,7 @@ class Config:
     colour: float = _key(METHOD, 0.0, "strength of the colour jitter on source images", 0, 1)
     affine: float = _key(METHOD, 1.0, "strength of a classifier's random affine warps", 0, 2)
     distort: float = _key(METHOD, 0.0, "strength of its random bends, stroke widths and blur", 0, 1)
+    zoom: float = _key(METHOD, 1.0, "factor by which half of its source images are enlarged", 0.25, 4)
     invert: bool = _key(METHOD, False, "invert a classifier's training images at random")
     rare_classes: float = _key(METHOD, 0.0, "temperature of rare-class sampling; 0 samples evenly")
     source_optimizer: Literal["adam", "sgd"] = _key(METHOD, "adam", "optimiser of source training")

@@ -144,6 +144,25 @@ def _light_on_dark(split: Split) -> float:
     return float(np.mean([grey.mean() > np.median(grey) for grey in greys]))
 
 
+def _figure_size(split: Split) -> float:
+    """The median share of an image's height or width, whichever is more, that its figure spans."""
+    sample, spans = at_most(split, 200), []
+    for index in range(len(sample)):
+        grey = sample.read(index).pixels.mean(2)
+        ink = np.abs(grey - np.median(grey))
+        figure = ink >= ink.max() / 2
+        spans.append(
+            max((np.ptp(at) + 1) / side for at, side in zip(figure.nonzero(), grey.shape, strict=True))
+        )
+    return float(np.median(spans))
+
+
+def _zoom(source: Split, target: Split) -> float:
+    """What gives the source's figures the size of the target's, where the warps would seldom do so."""
+    ratio = min(max(_figure_size(target) / _figure_size(source), 0.5), 2.0)
+    return round(ratio, 2) if max(ratio, 1 / ratio) > 1.15 else 1.0
+
+
 def _from_data(domains: Domains, given: Config) -> Settings:
     """What suits these images, by rules that are the same for the built-in tasks and for a user's folders."""
     # Colour that the target lacks is no use to the model, so the target decides.
@@ -157,6 +176,7 @@ def _from_data(domains: Domains, given: Config) -> Settings:
         gap = abs(_light_on_dark(domains.source) - _light_on_dark(domains.target)) if domains.source else 0
         if given.recipe == "default" and not given.brought:
             found |= SMALL | (SMALL_FROZEN if given.mode == "frozen" else {})
+            found["zoom"] = _zoom(domains.source, domains.target) if domains.source else 1.0
         return found | {"invert": gap > 0.3}
     scale = min(1.0, 224 / max(height, width))
     return (

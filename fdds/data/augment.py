@@ -15,19 +15,25 @@ def _uniform(images: Tensor, count: int) -> Tensor:
     return torch.rand(count, len(images), device=images.device) * 2 - 1
 
 
-def warp(images: Tensor, strength: float, bend: float = 0.0) -> Tensor:
-    """A random affine map of each image, smoothly bent. It never mirrors, nor turns a 6 into a 9."""
-    if not (strength or bend):
+def warp(images: Tensor, strength: float, bend: float = 0.0, enlarge: float = 1.0) -> Tensor:
+    """A random affine map of each image, smoothly bent. It never mirrors, nor turns a 6 into a 9.
+
+    A random half of the images is first enlarged by the factor `enlarge`.
+    """
+    if not (strength or bend) and enlarge == 1:
         return images
     turn, shear, zoom, stretch, right, down = _uniform(images, 6) * strength
     cos, sin = (0.2 * turn).cos(), (0.2 * turn).sin()
     wide, tall = (0.25 * zoom + 0.15 * stretch).exp(), (0.25 * zoom - 0.15 * stretch).exp()
     rows = [wide * cos, wide * (0.2 * shear - sin), 0.12 * right, tall * sin, tall * cos, 0.12 * down]
     grid = F.affine_grid(torch.stack(rows, 1).view(-1, 2, 3), list(images.shape), align_corners=False)
+    if bend:
+        knots = torch.randn(len(images), 2, 4, 4, device=images.device) * (0.07 * bend)
+        grid += F.interpolate(knots, images.shape[2:], mode="bilinear", align_corners=True).movedim(1, 3)
+    if enlarge != 1:
+        grid = torch.where(_uniform(images, 1).view(-1, 1, 1, 1) > 0, grid / enlarge, grid)
     if not bend:
         return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
-    knots = torch.randn(len(images), 2, 4, 4, device=images.device) * (0.07 * bend)
-    grid += F.interpolate(knots, images.shape[2:], mode="bilinear", align_corners=True).permute(0, 2, 3, 1)
     # What gets bent is a figure on a ground. Repeating the edge would give a tail to strokes that touch it.
     edges = torch.cat([images[:, :, 0], images[:, :, -1], images[..., 0], images[..., -1]], 2)
     ground = edges.sort(2).values[:, :, edges.shape[2] // 2, None, None]

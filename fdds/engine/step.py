@@ -110,7 +110,7 @@ class Step:
             # The images that get translated stay as they are: they show the source's style.
             kept = pairs if self.objective.translates else 0
             if kept < len(images):
-                images = torch.cat([images[:kept], self._distorted(images[kept:])])
+                images = torch.cat([images[:kept], self._distorted(images[kept:], self.config.zoom)])
         if target is None or not self.stage.uses({"pseudo", "information"}):
             return Inputs(images, labels, target, restyled=restyled)
         pasted = None
@@ -123,9 +123,9 @@ class Step:
             augmented = target
         return Inputs(images, labels, target, augment.relight(augmented, RELIGHT), pasted, restyled)
 
-    def _distorted(self, images: Tensor) -> Tensor:
+    def _distorted(self, images: Tensor, zoom: float = 1.0) -> Tensor:
         strength = self.config.distort
-        images = augment.warp(augment.restroke(images, strength), self.config.affine, strength)
+        images = augment.warp(augment.restroke(images, strength), self.config.affine, strength, zoom)
         return augment.invert(images) if self.config.invert else images
 
     def state(self) -> dict[str, Any]:
