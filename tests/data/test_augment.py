@@ -33,3 +33,11 @@ def test_bending_gives_no_tail_to_a_stroke_that_touches_the_edge():
     images[..., 0, 14:18] = 1
     ink = (augment.warp(images, 1.0, 1.0) - 0.25).sum((1, 2, 3))
     assert ink.max() < 3 * (4 * 0.75) < (augment.warp(images, 1.0) - 0.25).sum((1, 2, 3)).max()
+
+
+def test_enlarging_scales_about_half_the_images_and_leaves_the_rest():
+    torch.manual_seed(0)
+    images = torch.zeros(64, 1, 32, 32)
+    images[..., 12:20, 12:20] = 1
+    areas = augment.warp(images, 0.0, enlarge=1.5).sum((1, 2, 3)).round()
+    assert set(areas.tolist()) == {64, 144} and 20 < (areas == 144).sum() < 44
