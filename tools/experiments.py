@@ -38,6 +38,7 @@ TABLE_2 = {
 }
 TRANSLATION = "--restyled-weight 0.25"
 PAPER_SOURCE = "--source-steps 600"
+PAPER_SOURCES = {"mnist2usps": "mnist-target-only", "usps2mnist": "usps-target-only"}
 CAMVID = (
     "--source DATA/camvid/day/train --target DATA/camvid/dusk/train "
     "--source-val DATA/camvid/day/val --target-val DATA/camvid/dusk/val"
@@ -51,7 +52,7 @@ def task(name: str, flags: str = "") -> str:
 
 def ablation(name: str, base: str, flags: str, paper: float | None = None, shared: bool = True) -> Row:
     source_from = base if shared else None
-    return Row(f"{base}-{name}", task(base, flags), paper, source_from=source_from, short="--steps 500")
+    return Row(f"{base}-{name}", task(base, flags), paper, source_from=source_from, short="--steps 250")
 
 
 def awkward(base: str) -> list[Row]:
@@ -107,8 +108,9 @@ TABLES = {
                     f"{name}-paper",
                     task(name, "--recipe paper"),
                     paper,
-                    short=f"{PAPER_SOURCE} --restyle-steps 400 --steps 100 --batch-size 32 "
-                    "--translation-batch-size 16",
+                    source_from=PAPER_SOURCES.get(name),
+                    short=f"{PAPER_SOURCE} --restyle-steps 400 --steps 100 --batch-size 16 "
+                    "--translation-batch-size 8",
                 )
                 for name, paper in DIGITS.items()
             ),
@@ -125,7 +127,7 @@ TABLES = {
     ),
     "ablations": Table(
         "Ablations",
-        "The default recipe for 500 steps. Its classifiers do without translation, so those rows that study "
+        "The default recipe for 250 steps. Its classifiers do without translation, so those rows that study "
         'it switch it on. The paper\'s figures are its Table 3, whose "normalization" can mean the '
         "standardising of images or ω; both are here.",
         [
