@@ -158,9 +158,12 @@ def _figure_size(split: Split) -> float:
 
 
 def _zoom(source: Split, target: Split) -> float:
-    """What gives the source's figures the size of the target's, where the warps would seldom do so."""
-    ratio = min(max(_figure_size(target) / _figure_size(source), 0.5), 2.0)
-    return round(ratio, 2) if max(ratio, 1 / ratio) > 1.15 else 1.0
+    """What enlarges the source's figures to the target's size, where the warps would seldom do so.
+
+    They are never shrunk: clutter passes for a large figure, and shrinking it costs accuracy in both domains.
+    """
+    ratio = min(_figure_size(target) / _figure_size(source), 2.0)
+    return round(ratio, 2) if ratio > 1.15 else 1.0
 
 
 def _from_data(domains: Domains, given: Config) -> Settings:

@@ -14,9 +14,9 @@ def bars(length, side, ground=0):
 
 @pytest.mark.parametrize(
     ("target", "zoom"),
-    [(bars(16, 16), 2.0), (bars(12, 16, 255), 1.5), (bars(17, 32), 1.0), (bars(2, 32), 0.5)],
+    [(bars(16, 16), 2.0), (bars(12, 16, 255), 1.5), (bars(17, 32), 1.0), (bars(2, 32), 1.0)],
 )
-def test_source_figures_are_zoomed_to_the_size_of_the_targets(target, zoom):
+def test_source_figures_are_enlarged_to_the_size_of_the_targets_and_never_shrunk(target, zoom):
     domains = Domains("classification", ("a", "b"), bars(16, 32), None, target, {})
     assert resolve({}, domains).zoom == zoom
     assert resolve({"recipe": "paper"}, domains).zoom == 1
