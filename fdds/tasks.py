@@ -88,12 +88,9 @@ PAPER_BY_KIND: dict[str, Settings] = {
         "source_lr": 1e-4,
         "model_lr": 1e-4,
         "shifter_lr": 1e-5,
-        # VGG's features are large. Under heavier perceptual weights, translation only copies its input.
-        "content_weight": 0.05,
-        "style_weight": 100.0,
-        "gan_weight": 1.0,
-        "consistency_weight": 0.5,
-        "reconstruction_weight": 3.0,
+        # Ten times these, and translation copies its input. A tenth, and it smudges the borders.
+        "content_weight": 0.5,
+        "style_weight": 1000.0,
     },
     "segmentation": {
         "model": "drn26",
