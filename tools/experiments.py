@@ -79,7 +79,8 @@ TABLES = {
         "Digits, default recipe",
         "Accuracy on the whole test sets, beside the paper's Table 1. The default recipe adds augmentation "
         "and self-training to the paper's method, so its source-only is far above the paper's, and it does "
-        "without translation: these gains come from the shifter and self-training. The SVHN copy holds "
+        "without translation. The frozen rows' gains are the shifter's, by self-training. In the tuned rows "
+        "the model takes up the whole shift, and the shifter ends as the identity. The SVHN copy holds "
         "20,000 of the 73,257 training images, and its source scores are on a hold-out, not the official "
         "test set. The paper's Table 4 has SVHN accuracy fall from 94.1 to 92.6 under adaptation; compare "
         "`svhn2mnist`'s source scores. SHOT has 98.0, 98.4 and 98.9.",
@@ -129,7 +130,8 @@ TABLES = {
         "Ablations",
         "The default recipe for 250 steps. Its classifiers do without translation, so those rows that study "
         'it switch it on. The paper\'s figures are its Table 3, whose "normalization" can mean the '
-        "standardising of images or ω; both are here.",
+        "standardising of images or ω; both are here. Attention is studied with the model frozen, where the "
+        "shifter does all the work.",
         [
             ablation("translation", "mnist2usps", TRANSLATION, 98.1),
             ablation("linear", "mnist2usps", f"{TRANSLATION} --no-nonlinear", 91.6),
@@ -141,7 +143,8 @@ TABLES = {
             ablation("no-translation", "mnist2usps", ""),
             ablation("translation", "svhn2mnist", TRANSLATION),
             ablation("no-translation", "svhn2mnist", ""),
-            ablation("no-attention", "svhn2mnist", "--no-attention"),
+            ablation("attention", "svhn2mnist", "--mode frozen"),
+            ablation("no-attention", "svhn2mnist", "--mode frozen --no-attention"),
             ablation(
                 "no-self-training", "svhn2mnist", f"{TRANSLATION} --pseudo-weight 0 --information-weight 0"
             ),
