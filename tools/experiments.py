@@ -83,7 +83,8 @@ TABLES = {
         "the model takes up the whole shift, and the shifter ends as the identity. The SVHN copy holds "
         "20,000 of the 73,257 training images, and its source scores are on a hold-out, not the official "
         "test set. The paper's Table 4 has SVHN accuracy fall from 94.1 to 92.6 under adaptation; compare "
-        "`svhn2mnist`'s source scores. SHOT has 98.0, 98.4 and 98.9.",
+        "`svhn2mnist`'s source scores. SHOT has 98.0, 98.4 and 98.9. USPS's test set is harder than its "
+        "training set: the paper's model has 97.8 on it when given USPS's labels.",
         [
             *(Row(name, task(name), paper, seeds=3) for name, paper in DIGITS.items()),
             *(
@@ -102,7 +103,8 @@ TABLES = {
     "paper-digits": Table(
         "Digits, paper recipe",
         "The paper's Table 1. Without `--full` these train for under 1,200 steps, where the paper takes 200 "
-        "epochs. A target-only row trains on the target's labels, so read its source score.",
+        "epochs, and on SVHN that leaves the adapted model below source-only. A target-only row trains on "
+        "the target's labels, so read its source score.",
         [
             *(
                 Row(

@@ -54,7 +54,7 @@ def time_cell(results: list[Result]) -> str:
     seconds: dict[str, list[float]] = {}
     for result in results:
         stamp, jobs = result["stamp"], result["jobs"]
-        machine = f"{stamp['threads']} vCPU" if stamp["device"] == "cpu" else stamp["hardware"]
+        machine = f"{stamp['threads']} vCPU of " * (stamp["device"] == "cpu") + stamp["hardware"]
         machine += f", {jobs} at a time" * (jobs > 1) + ", uncompiled" * ("--no-compile" in result["command"])
         seconds.setdefault(machine, []).append(result["total_seconds"])
     return "; ".join(f"{statistics.mean(found):.0f} on {machine}" for machine, found in seconds.items())
