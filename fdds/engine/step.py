@@ -73,7 +73,8 @@ class Step:
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak_lr"] * factor
 
-        inputs = self.prepare(*(source or (None, None)), target.images if target else None)
+        images, labels = source or (None, None)
+        inputs = self.prepare(images, labels, target.images if target else None)
         statistics = torch.cat(self.statistics) if self.statistics else None
         if self.machine.cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
