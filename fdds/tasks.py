@@ -88,7 +88,7 @@ PAPER_BY_KIND: dict[str, Settings] = {
         "source_lr": 1e-4,
         "model_lr": 1e-4,
         "shifter_lr": 1e-5,
-        # Ten times these, and translation copies its input. A tenth, and it smudges the borders.
+        # Far heavier, and translation copies its input; far lighter, and the GAN smudges the borders.
         "content_weight": 0.5,
         "style_weight": 1000.0,
     },

@@ -133,7 +133,8 @@ TABLES = {
         "The default recipe for 250 steps. Its classifiers do without translation, so those rows that study "
         'it switch it on. The paper\'s figures are its Table 3, whose "normalization" can mean the '
         "standardising of images or ω; both are here. Attention is studied with the model frozen, where the "
-        "shifter does all the work.",
+        "shifter does all the work. Neither translation nor attention gains anything in runs this short, and "
+        "the MNIST to USPS rows lie within the spread of one row's seeds.",
         [
             ablation("translation", "mnist2usps", TRANSLATION, 98.1),
             ablation("linear", "mnist2usps", f"{TRANSLATION} --no-nonlinear", 91.6),
