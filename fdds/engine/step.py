@@ -90,7 +90,7 @@ class Step:
                 self._keep_finite(statistics)
             if self.averages:
                 torch._foreach_lerp_(self.averages, self.averaged, 1 - self.config.teacher_decay)
-        return {name: loss.detach() for name, loss in found.items()}
+        return found
 
     def _keep_finite(self, before: Tensor) -> None:
         after = torch.cat(self.statistics)
