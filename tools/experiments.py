@@ -103,7 +103,7 @@ TABLES = {
     "paper-digits": Table(
         "Digits, paper recipe",
         "The paper's Table 1. Without `--full` these train for under 1,200 steps, where the paper takes 200 "
-        "epochs, and on SVHN that leaves the adapted model below source-only. A target-only row trains on "
+        "epochs. On SVHN the adapted model ends below source-only. A target-only row trains on "
         "the target's labels, so read its source score.",
         [
             *(
